@@ -122,6 +122,7 @@ def test_work_outlives_its_scheduler_and_sigterm_lets_it_finish(site, threads, t
         future = threads.submit(pool.run, work, ResourceRequest(), owner="a")
         work.wait_until("runs")
         scheduler.kill()
+        scheduler.wait()  # or the next request may still reach its port, and fail there
         assert type(future.exception()) is InfrastructureError
 
         joined = threading.Event()
