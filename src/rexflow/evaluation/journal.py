@@ -1,5 +1,6 @@
 """An evaluation's journal. Each entry is a file that is written once, so that writers need no lock."""
 
+import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -121,20 +122,29 @@ JournalEntry = Annotated[
 
 
 class Journal:
-    """Reads and appends an evaluation's entries. Their names start with their time, and so sort."""
+    """Reads and appends an evaluation's entries. Their names start with their time, and so sort.
+
+    Any number of threads may append while one reads.
+    """
 
     def __init__(self, store: Store, evaluation: str) -> None:
         self._store = store
         self._folder = layout.journal(evaluation)
         self._seen: set[str] = set()
         self._latest_ns = 0
+        self._lock = threading.Lock()
 
     def append(self, entry: JournalEntry) -> str:
-        # A clock that is behind must not sort an entry before those that it follows from.
-        self._latest_ns = max(time.time_ns(), self._latest_ns + 1)
-        name = f"{self._latest_ns:020d}-{entry.entry}-{uuid.uuid4().hex[:8]}.json"
-        self._store.write(f"{self._folder}/{name}", entry.model_dump_json(exclude_none=True).encode())
-        self._seen.add(name)
+        with self._lock:
+            # A clock that is behind must not sort an entry before those that it follows from.
+            self._latest_ns = written_ns = max(time.time_ns(), self._latest_ns + 1)
+        name = f"{written_ns:020d}-{entry.entry}-{uuid.uuid4().hex[:8]}.json"
+        self._seen.add(name)  # first, so that `unread` never gives it too
+        try:
+            self._store.write(f"{self._folder}/{name}", entry.model_dump_json(exclude_none=True).encode())
+        except BaseException:
+            self._seen.discard(name)  # it may have been written all the same
+            raise
         return name
 
     def unread(self) -> list[tuple[str, JournalEntry]]:
@@ -147,7 +157,8 @@ class Journal:
             with ThreadPoolExecutor(_PARALLEL_REMOTE_READS) as threads:
                 entries = list(threads.map(self._read, names))
         self._seen.update(names)
-        self._latest_ns = max([self._latest_ns, *(int(name[:20]) for name in names)])
+        with self._lock:
+            self._latest_ns = max([self._latest_ns, *(int(name[:20]) for name in names)])
         return list(zip(names, entries, strict=True))
 
     def _read(self, name: str) -> JournalEntry:

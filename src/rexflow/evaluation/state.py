@@ -43,6 +43,8 @@ class Evaluation:
         self.cancellations = 0
         self._journal = Journal(store, name)
         self._lock = threading.RLock()
+        """Never held while the store is asked, or each unit would wait for the others' writes."""
+        self._refreshing = threading.Lock()
         self._plans: list[tuple[str, Plan]] = []
         self._attempts: dict[Attempt, list[AttemptRecord]] = defaultdict(list)
         self._records: dict[Unit, list[UnitRecord]] = defaultdict(list)
@@ -62,13 +64,16 @@ class Evaluation:
         return evaluation
 
     def refresh(self) -> None:
-        with self._lock:
-            for name, entry in self._journal.unread():
-                self._fold(name, entry)
+        with self._refreshing:
+            unread = self._journal.unread()
+            with self._lock:
+                for name, entry in unread:
+                    self._fold(name, entry)
 
     def append(self, entry: JournalEntry) -> None:
+        name = self._journal.append(entry)
         with self._lock:
-            self._fold(self._journal.append(entry), entry)
+            self._fold(name, entry)
 
     def pinned(self, changes: Iterable[PlannedAttempt] = ()) -> Self:
         """Return a view to read from, which sees later results but no later plan or rerun.
