@@ -69,7 +69,7 @@ def _session_command(plan: SessionPlan) -> list[str]:
         command += ["--fakeroot", "--ignore-subuid", "--ignore-fakeroot-command"]
     (writes := plan.scratch / IMAGE_WRITES).mkdir()
     command += ["--add-caps", _ROOTS_CAPABILITIES, "--overlay", str(writes)]
-    names = [replace(bind, writable=True) for bind in name_lookup(launch, plan.scratch)]
+    names = [replace(bind.written(), writable=True) for bind in name_lookup(launch, plan.scratch)]
     for bind in [*kernel_binds(gpus=has_gpus(launch)), *names, *plan.binds]:
         command += ["--mount", _mount(bind.source, bind)]
     return [*command, plan.config.image]

@@ -4,6 +4,7 @@ import functools
 import os
 import platform
 import re
+import select
 import shutil
 import subprocess
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from collections.abc import Iterator
 from rexflow.sandboxes.gpus import device_nodes
 from rexflow.sandboxes.launch import Launch
 from rexflow.sandboxes.local import LocalSandbox, find_program
-from rexflow.sandboxes.mounts import Bind, system_links
+from rexflow.sandboxes.mounts import Bind, system_binds, system_links
 from rexflow.sandboxes.plan import DEFAULT_PATH, DRIVER, HOSTNAME, LaunchPlan
 from rexflow.sandboxes.supervision import process_ceiling
 
@@ -76,9 +77,34 @@ def _file_system(program: str, plan: LaunchPlan) -> Iterator[str]:
         yield from ("--dev-bind", str(node), str(node))
     count = launch.limits.processes
     ceiling = process_ceiling(count) if count and _user_namespace_caps_processes() else None
-    for bind in plan.isolated(plan.without_engine(), max_processes=ceiling):
-        yield from bind_options(bind)
+    binds = plan.unwritten(plan.without_engine(), max_processes=ceiling)
+    mounted = tuple(f"{bind.target.rstrip('/')}/" for bind in binds)
+    for bind in binds:
+        # A mount is slow. A copy is as good in the root, which is thrown away and ends up read-only.
+        if not bind.target.startswith(mounted) and (descriptor := _open_small_file(bind)) is not None:
+            plan.descriptors.append(descriptor)
+            yield from ("--file", str(descriptor), bind.target)
+        else:
+            yield from bind_options(bind.written())
     yield from ("--remount-ro", "/dev", "--remount-ro", "/")
+
+
+def _open_small_file(bind: Bind) -> int | None:
+    """Open one of the host's settings, or a pipe with a file that is made for the run. None for any other."""
+    if bind.content is None:
+        return os.open(bind.source, os.O_RDONLY) if bind is _setting_files().get(bind.target) else None
+    if len(bind.content) > select.PIPE_BUF:  # nobody reads yet, and a pipe need hold no more
+        return None
+    reading, writing = os.pipe()
+    os.write(writing, bind.content)
+    os.close(writing)
+    return reading
+
+
+@functools.cache
+def _setting_files() -> dict[str, Bind]:
+    files = (bind for bind in system_binds() if bind.source.is_file())
+    return {bind.target: bind for bind in files if os.access(bind.source, os.R_OK)}
 
 
 def _user_namespace_caps_processes() -> bool:

@@ -88,6 +88,7 @@ class LocalSandbox(Sandbox):
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
                     start_new_session=True,
+                    pass_fds=plan.descriptors,
                 )
             stack.enter_context(child)
             run = LocalRun(child, group)

@@ -4,7 +4,7 @@ import functools
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from rexflow.sandboxes.layers import Layer
@@ -46,6 +46,13 @@ class Bind:
     writable: bool = False
     layer: Layer | None = None
     """Set when the source is a folder of the sandbox's own, in which mount points may be made."""
+    content: bytes | None = None
+    """What the source is to hold, until it is `written`."""
+
+    def written(self) -> "Bind":
+        if self.content is not None:
+            self.source.write_bytes(self.content)
+        return replace(self, content=None)
 
     @property
     def overlay(self) -> Layer | None:
@@ -74,7 +81,7 @@ def _parts(target: str) -> tuple[str, ...]:
 
 
 def _existing(paths: Iterable[Path]) -> list[Path]:
-    resolved = {path.resolve() for path in paths}
+    resolved = {path.resolve() for path in set(paths)}
     return [path for path in resolved if path.exists()]
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rexflow.core.errors import InfrastructureError
@@ -31,6 +31,8 @@ class LaunchPlan:
     launch: Launch
     stage: LayeredWorkspace
     scratch: Path
+    descriptors: list[int] = field(default_factory=list)
+    """Open files that the sandbox's command inherits. They are closed with the plan."""
 
     @property
     def writable_folders(self) -> list[Path]:
@@ -47,10 +49,17 @@ class LaunchPlan:
         self, extra: Iterable[Bind] = (), *, other_gpus_absent: bool = True, max_processes: int | None = None
     ) -> list[Bind]:
         """Write the script for a sandbox that mounts, and return the mounts in order. It is at `DRIVER`."""
+        binds = self.unwritten(extra, other_gpus_absent=other_gpus_absent, max_processes=max_processes)
+        return [bind.written() for bind in binds]
+
+    def unwritten(
+        self, extra: Iterable[Bind] = (), *, other_gpus_absent: bool = True, max_processes: int | None = None
+    ) -> list[Bind]:
+        """Like `isolated`, but the script and the other files that are made for the run stay in memory."""
         launch = self.launch
         places = {mount.variable: mount.target for mount in launch.mounts if mount.variable}
         gpus = gpu_variables(launch, others_absent=other_gpus_absent)
-        script = self._write_driver(STAGE, {"HOME": self.home, "TMPDIR": "/tmp"}, places, gpus, max_processes)
+        script = self._driver(STAGE, {"HOME": self.home, "TMPDIR": "/tmp"}, places, gpus, max_processes)
         binds = [
             *(() if launch.runtime.image else system_binds()),
             *self._own_binds(),
@@ -63,7 +72,7 @@ class LaunchPlan:
             *(_bind(folder, str(folder), writable=True) for folder in launch.runtime.writable),
             *(_bind(m.source, m.target, m.writable) for m in launch.mounts if m.target.startswith("/")),
             *self.stage.binds(),
-            Bind(script, DRIVER),
+            script,
         ]
         return arrange(binds, private_folders(launch), self.scratch)
 
@@ -79,16 +88,16 @@ class LaunchPlan:
         places = {mount.variable: str(source) for mount, source in sources.items() if mount.variable}
         folders = {"HOME": str(self.scratch / "home"), "TMPDIR": str(self.scratch / "tmp")}
         gpus = gpu_variables(self.launch, others_absent=False)
-        return self._write_driver(str(self.stage.root.folder), folders, places, gpus, None)
+        return self._driver(str(self.stage.root.folder), folders, places, gpus, None).written().source
 
-    def _write_driver(
+    def _driver(
         self,
         stage: str,
         folders: Mapping[str, str],
         places: Mapping[str, str],
         gpus: Mapping[str, str],
         max_processes: int | None,
-    ) -> Path:
+    ) -> Bind:
         launch = self.launch
         variables = {
             **({} if launch.runtime.image else {"LANG": "C.UTF-8"}),
@@ -102,11 +111,9 @@ class LaunchPlan:
             "STAGE": stage,
             **gpus,
         }
-        script = self.scratch / "start.sh"
         text = driver_script(launch.commands, stage, variables, launch.runtime.path, max_processes)
         setup = "".join(f"{{ {line}; }} || exit 1\n" for line in launch.runtime.setup)
-        script.write_bytes(os.fsencode(setup + text))
-        return script
+        return Bind(self.scratch / "start.sh", DRIVER, content=os.fsencode(setup + text))
 
     def _own_binds(self) -> Iterator[Bind]:
         for name, target in (("home", _HOME), ("tmp", "/tmp")):
@@ -118,8 +125,7 @@ class LaunchPlan:
             "group": f"{_USER}:x:{group}:\n",
         }
         for name, content in files.items():
-            (self.scratch / name).write_text(content)
-            yield Bind(self.scratch / name, f"/etc/{name}")
+            yield Bind(self.scratch / name, f"/etc/{name}", content=os.fsencode(content))
 
 
 @contextlib.contextmanager
@@ -128,11 +134,16 @@ def open_plan(launch: Launch, abilities: Abilities) -> Iterator[LaunchPlan]:
         scratch = scratch.resolve()
         with setting_up():
             stack.enter_context(holding(shown_folders(launch)))
-            for name in ("home", "tmp", IMAGE_WRITES):
+            for name in ("home", "tmp", *([IMAGE_WRITES] if launch.runtime.writable_image else [])):
                 (scratch / name).mkdir()
             stage = _stage_of(launch, scratch, abilities)
             stage.add_assets(mount for mount in launch.mounts if not mount.target.startswith("/"))
-        yield LaunchPlan(with_toolkit(launch), stage, scratch)
+        plan = LaunchPlan(with_toolkit(launch), stage, scratch)
+        try:
+            yield plan
+        finally:
+            for descriptor in plan.descriptors:
+                os.close(descriptor)
 
 
 @contextlib.contextmanager
@@ -149,8 +160,7 @@ def name_lookup(launch: Launch, scratch: Path) -> Iterator[Bind]:
     for name, content in files.items():
         on_host = Path("/etc", name)
         shared = on_host.read_bytes() if launch.network and on_host.exists() else b""
-        (scratch / name).write_bytes(content + shared)
-        yield Bind(scratch / name, str(on_host))
+        yield Bind(scratch / name, str(on_host), content=content + shared)
 
 
 def private_folders(launch: Launch) -> list[Path]:
