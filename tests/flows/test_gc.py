@@ -54,6 +54,12 @@ def test_gc_frees_abandoned_workspaces_and_old_copies_but_nothing_in_use(tmp_pat
     assert left == {live, home / "trees/in-use", home / "outbox/paid"}
 
 
+def test_a_process_leaves_no_file_for_its_scratch_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("REXFLOW_HOME", str(tmp_path))
+    subprocess.run([sys.executable, "-c", DIES_IN_A_WORKSPACE.replace("os._exit(0)", "pass")], check=True)
+    assert list(tmp_path.glob("*/*")) == []
+
+
 @pytest.mark.full
 def test_a_new_metric_passes_over_every_execution_whose_file_was_freed(lab):
     for night, file in enumerate(("a.json", "b.json", "c.json")):

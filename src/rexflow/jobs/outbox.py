@@ -60,9 +60,7 @@ class Outbox(Generic[Result]):
         """Keep a result, whole or not at all: its `outputs` or artifacts, and the other files by name."""
         allocation.raise_if_ending(failed=isinstance(manifest, Generation) or bool(manifest.failure))
         try:
-            with scratch_folder("result") as scratch:
-                parcel = scratch / "parcel"
-                parcel.mkdir()
+            with scratch_folder("result") as parcel:
                 for name, file in _files(manifest).items():
                     if file.output and outputs:
                         _link_or_copy(outputs[file.output], parcel / name)
@@ -213,7 +211,8 @@ class _Claim:
 
     def _write(self) -> None:
         began = time.monotonic()
-        self._store.write(f"{self._folder}/{self._name}", uuid.uuid4().hex.encode())
+        with self._store.writing(f"{self._folder}/{self._name}", durable=False) as file:
+            file.write(uuid.uuid4().hex.encode())
         self._renewed_at = began
 
     def _has_rival(self) -> bool:

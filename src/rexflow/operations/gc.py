@@ -18,7 +18,7 @@ from rexflow.store.manifests import Execution
 from rexflow.store.trees import hashes_file
 from rexflow.suite.metrics import MetricSpec
 from rexflow.suite.task import Task
-from rexflow.utils.files import home, is_another_machines, lock_file, move_aside, scratch_folder
+from rexflow.utils.files import home, is_another_machines, move_aside, scratch_folder
 from rexflow.utils.text import counted
 
 _TIME_TO_LOCK = timedelta(minutes=1)
@@ -72,8 +72,6 @@ def _free(folder: Path, unused_since: datetime) -> bool:
         if idle:
             move_aside(folder, scratch)
             hashes_file(folder).unlink(missing_ok=True)
-            if folder.parent.name == "scratch":  # a cache's entry may come back, and others wait on its lock
-                lock_file(folder).unlink(missing_ok=True)
         return idle
 
 

@@ -18,6 +18,8 @@ from rexflow.store.trees import Tree, is_unchanged, walk_tree
 LARGE_ENTRIES = 2000
 _TRUSTED_SECONDS = 10.0
 _REMEMBERED_TREES = 64
+# A tree this small, as most patches' changes are, is hashed as quickly as a file of its hashes is written.
+_SMALL_ENTRIES, _SMALL_BYTES = 20, 256 * 1024
 
 
 class Stamp(NamedTuple):
@@ -43,7 +45,9 @@ def stamps_if_whole(tree: Tree) -> Stamps | None:
         if is_recent and Path(tree.origin).exists():
             return known
         stamps = _stamps(tree)
-        if (known and _difference(known, stamps) is None) or is_unchanged(tree):
+        if (known and _difference(known, stamps) is None) or is_unchanged(
+            tree, remember=not _is_small(stamps)
+        ):
             _remember(tree, stamps)
             return stamps
     except OSError:
@@ -77,6 +81,10 @@ def _stamps(tree: Tree) -> Stamps:
         name: Stamp(facts.st_mode, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns)
         for name, _, facts in found
     }
+
+
+def _is_small(stamps: Stamps) -> bool:
+    return len(stamps) <= _SMALL_ENTRIES and sum(stamp.size for stamp in stamps.values()) <= _SMALL_BYTES
 
 
 def _difference(before: Stamps, after: Stamps) -> str | None:

@@ -126,11 +126,14 @@ class Store:
             shutil.copyfileobj(source, copy)
 
     @contextlib.contextmanager
-    def writing(self, path: str) -> Iterator[BinaryIO]:
-        """A file that appears whole when the block ends, and not at all if it raises."""
+    def writing(self, path: str, *, durable: bool = True) -> Iterator[BinaryIO]:
+        """A file that appears whole when the block ends, and not at all if it raises.
+
+        One that is not `durable` is written sooner, but a loss of power may leave it empty.
+        """
         with self._blaming("write", path):
             if self.folder:
-                with replacing(self.folder / path, durable=True) as file:
+                with replacing(self.folder / path, durable=durable) as file:
                     yield file
                 return
             with scratch_folder("upload") as scratch:

@@ -1,6 +1,7 @@
 """Folders named by their content. A file is hashed again only when its size, times or inode change."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -97,6 +98,7 @@ def is_unchanged(tree: Tree, *, remember: bool = True) -> bool:
     return listing_at_origin(tree, remember=remember) is not None
 
 
+@functools.lru_cache(maxsize=8)  # each unit asks for its codebase's, and several times for its changes'
 def parse_listing(tree: Tree, text: bytes) -> Listing | None:
     """The listing in the text, or None unless it is that of this very tree."""
     try:

@@ -1,5 +1,6 @@
 """rexflow's own folder on this machine, and file operations that hold up under crashes."""
 
+import atexit
 import contextlib
 import functools
 import os
@@ -20,6 +21,7 @@ from rexflow.utils.locks import locked
 # 2000-01-01, the time of every file in a codebase. ZIP, and so a wheel, holds no time before 1980.
 FIXED_TIME_NS = 946_684_800 * 10**9
 _ON_HOST = "-on-"
+_PROCESS_TOKEN = uuid.uuid4().hex[:8]  # a process's id comes round again, as in each new container
 _NETWORK_FILE_SYSTEMS = (
     *("afs", "beegfs", "ceph", "cifs", "gpfs", "lustre", "nfs", "nfs4", "panfs", "smb3", "wekafs"),
     *("fuse.ceph-fuse", "fuse.glusterfs", "fuse.juicefs", "fuse.sshfs"),
@@ -95,7 +97,8 @@ def shared_home_note() -> str | None:
 @contextlib.contextmanager
 def replacing(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
     """Write `path` whole or not at all. The temporary name starts with a dot, which readers skip."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.parent.is_dir():
+        path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
@@ -104,8 +107,9 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
                 file.flush()
                 os.fsync(file.fileno())
         partial.replace(path)
-    finally:
+    except BaseException:
         partial.unlink(missing_ok=True)
+        raise
 
 
 def set_time(path: Path | str, time_ns: int) -> None:
@@ -140,14 +144,23 @@ def move_aside(folder: Path, scratch: Path) -> None:
 def scratch_folder(purpose: str) -> Iterator[Path]:
     """An empty folder on the home's disk. It is locked while in use, so that `gc` can tell orphans."""
     host = f"{_ON_HOST}{socket.gethostname()}" if network_file_system(home()) else ""
-    folder = Path(tempfile.mkdtemp(host, f"{os.getpid()}-{purpose}-", home_folder("scratch")))
-    lock = lock_file(folder)
+    folder = Path(
+        tempfile.mkdtemp(host, f"{os.getpid()}-{_PROCESS_TOKEN}-{purpose}-", home_folder("scratch"))
+    )
+    _remove_at_exit(lock := lock_file(folder))
     with locked(lock, shared=True, wait=True, optional=True, flags=os.O_RDWR | os.O_CREAT):
         try:
             yield folder
         finally:
             remove_tree(folder)
-            lock.unlink(missing_ok=True)
+
+
+@functools.cache
+def _remove_at_exit(file: Path) -> None:
+    @atexit.register
+    def remove() -> None:
+        with contextlib.suppress(OSError):
+            file.unlink()
 
 
 def is_another_machines(scratch: Path) -> bool:
@@ -155,5 +168,10 @@ def is_another_machines(scratch: Path) -> bool:
 
 
 def lock_file(folder: Path) -> Path:
-    """The file to lock for a folder in the home. On NFS, a lock on a folder is seen by one machine only."""
-    return home_folder("locks") / f"held-{folder.parent.name}-{folder.name}"
+    """The file to lock for a folder in the home. On NFS, a lock on a folder is seen by one machine only.
+
+    All the scratch folders of one process have the same file, since making and deleting files is slow.
+    """
+    kind = folder.parent.name
+    name = "-".join(folder.name.split("-")[:2]) if kind == "scratch" else folder.name
+    return home_folder("locks") / f"held-{kind}-{name}"
