@@ -131,6 +131,42 @@ def test_logs_and_events_still_wait_by_the_method_that_is_replaced():
         assert worker._get_item.__module__ == compat.__name__
 
 
+def test_events_have_the_related_resources_that_prefect_would_give_them(monkeypatch):
+    from prefect import flow, tags, task
+    from prefect.events import emit_event, related, worker
+    from prefect.events.clients import AssertingPassthroughEventsClient as Spy
+
+    @task
+    def step(word):
+        compat.add_tags(word=word)
+        emit_event("its.own", {"prefect.resource.id": "thing"})
+
+    @flow
+    def stepping():
+        for word in "aab":
+            step(word)
+
+    def related_in_two_runs():
+        Spy.reset()
+        for tag in ("first", "second"):
+            with tags(tag):
+                stepping()
+        compat.send_what_is_queued()
+        wanted = ("its.own", "prefect.task-run.Completed")
+        events = [event for client in Spy.all for event in client.events if event.event in wanted]
+        numbers = {}  # the runs' ids differ, but not where each recurs
+        return [[numbers.setdefault(each.id, len(numbers)) for each in event.related] for event in events]
+
+    monkeypatch.setattr(worker.EventsWorker, "_client_override", (Spy, ()))
+    assert worker.related_resources_from_run_context.__module__ == compat.__name__
+    assert "related_resources_from_run_context(" in inspect.getsource(worker.EventsWorker)
+    ours = related_in_two_runs()
+    original = related.related_resources_from_run_context
+    monkeypatch.setattr(worker, original.__name__, original)
+    assert len(ours) == 2 * 3 * 2
+    assert ours == related_in_two_runs()
+
+
 def test_unsent_events_are_dropped_and_a_missing_queue_is_skipped(monkeypatch):
     from prefect.events.worker import EventsWorker
 

@@ -39,12 +39,12 @@ def test_runs_that_are_submitted_at_once_are_all_accepted(client, prefect_server
 
 
 def run_steps(client):
-    """Run twenty steps at one go, of which the last fails, and return their task runs in order."""
+    """Run twenty steps at one go, and return their task runs in order. The last is named so, and fails."""
     from prefect import flow, get_run_logger, runtime, task
     from prefect.client.schemas.filters import FlowRunFilter
 
-    @task(task_run_name="{number:02}")
-    def step(number):
+    @task(task_run_name="{name}")
+    def step(number, name):
         compat.add_tags(number=str(number))
         get_run_logger().info("it's step %s", number)
         assert number < 19
@@ -53,7 +53,7 @@ def run_steps(client):
     def stepping():
         with compat.holding_first_states():
             for number in range(20):
-                step(number, return_state=True)
+                step(number, f"{number:02}" if number < 19 else "aggregate night", return_state=True)
         return runtime.flow_run.id
 
     own = FlowRunFilter(id={"any_": [stepping()]})
@@ -77,9 +77,11 @@ def standing_client():
 
     compat.send_what_is_queued()  # or the sender of an earlier test would go on with its own server
     listening = ListenSettings(port=0)
+    # So steps are written only when a run's last one comes.
+    never = {"PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "3600"}
     with listening.open() as listener:
         address = listening.address(listener)
-        with server_process(listener, service_environment(address), "standing.log") as server:
+        with server_process(listener, service_environment(address) | never, "standing.log") as server:
             start_server(server, address.api_url)
             with talking_to(address), get_client(sync_client=True) as client:
                 yield client

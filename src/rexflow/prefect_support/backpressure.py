@@ -64,4 +64,4 @@ class EventBackpressure:
                     recorded, moved_at = count, time.monotonic()
                 if recorded >= goal or time.monotonic() - moved_at >= patience:
                     return recorded
-                time.sleep(0.1)
+                time.sleep(0.05)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _DRAIN_SECONDS = 20
 _GATHER_SECONDS = 0.2
+_MOST_RELATED = 1000
 _lock = threading.Lock()
 _allowed_before: list[bool] = []
 """One entry for each open block that forbids a temporary server. The first is the user's own setting."""
@@ -141,6 +142,31 @@ def send_in_batches() -> None:
         return await _QueueServiceBase._get_item(self, timeout)
 
     APILogWorker._get_item = EventsWorker._get_item = get_item  # type: ignore[method-assign]
+
+
+def reuse_related_resources() -> None:
+    """Work out a step's flow, work pool and tags as Prefect's resources once, and not for each event."""
+    from prefect.context import FlowRunContext, TaskRunContext
+    from prefect.events import related, worker
+
+    known: dict[object, list[Any]] = {}
+
+    async def related_resources(client: Any, exclude: set[str]) -> list[Any]:
+        flow, step = FlowRunContext.get(), TaskRunContext.get()
+        run, own = flow and flow.flow_run, step and f"prefect.task-run.{step.task_run.id}"
+        if not (run and step and own in exclude):
+            return await related.related_resources_from_run_context(client, exclude)
+        tags = tuple(step.task_run.tags)
+        key = run.id, run.name, tuple(run.tags), tags, frozenset(exclude - {own})
+        if (found := known.get(key)) is None:
+            found = await related.related_resources_from_run_context(client, exclude)
+            if len(known) >= _MOST_RELATED:
+                known.clear()
+            if tuple(step.task_run.tags) == tags:  # the step runs on, and may have been tagged meanwhile
+                known[key] = found
+        return list(found)
+
+    worker.related_resources_from_run_context = related_resources  # type: ignore[attr-defined,assignment]
 
 
 def send_what_is_queued() -> None:

@@ -75,6 +75,7 @@ def import_prefect() -> None:
         import prefect.main  # noqa: F401
     compat.make_events_obey_settings()
     compat.send_in_batches()
+    compat.reuse_related_resources()
 
 
 def _check_server() -> None:

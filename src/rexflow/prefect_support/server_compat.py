@@ -5,10 +5,12 @@ Prefect is imported inside the functions, because `connection.import_prefect` mu
 
 import contextlib
 import contextvars
-from collections.abc import AsyncIterator
+import inspect
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 _ROWS = "rexflow_rows"
+_LAST_STEP = b'"prefect.resource.name":"aggregate '
 _STEP_SUCCEEDED = ("prefect.task-run.Completed", "prefect.task-run.Cached")
 
 
@@ -22,7 +24,8 @@ def server_app() -> Any:
     from prefect.server.database.configurations import AioSqliteConfiguration
 
     _insert_rows_with_one_statement()
-    _keep_successful_steps_out_of_the_feed()
+    _record_the_last_step_at_once()
+    _pass_over_successful_steps()
     app, begin = create_app(), AioSqliteConfiguration.begin_transaction
     in_request = contextvars.ContextVar("in_request", default=False)
 
@@ -69,20 +72,48 @@ def _insert_rows_with_one_statement() -> None:
     AioSqliteQueryComponents.insert = insert  # type: ignore[method-assign,assignment]
 
 
-def _keep_successful_steps_out_of_the_feed() -> None:
-    """Store no event for a step that succeeded. Its task run is recorded, and automations see it."""
-    from prefect.server.events.services import event_persister
+def _record_the_last_step_at_once() -> None:
+    """Write the steps that wait as soon as a run's last one has come, since the run ends only after that.
 
-    create_handler = event_persister.create_handler
+    A shorter interval would not do: each write is slow to set up, however few steps it holds.
+    """
+    from prefect.server.services import task_run_recorder
+
+    create_recorder = task_run_recorder.consumer
 
     @contextlib.asynccontextmanager
-    async def create_filter(*given: Any, **named: Any) -> AsyncIterator[Any]:
-        async with create_handler(*given, **named) as persist:
+    async def create_prompt_recorder(*given: Any, **named: Any) -> AsyncIterator[Any]:
+        async with create_recorder(*given, **named) as record:
+            flush = inspect.getclosurevars(record).nonlocals["flush"]
 
             async def handle(message: Any) -> None:
-                if message.attributes.get("event") not in _STEP_SUCCEEDED:
-                    await persist(message)
+                await record(message)
+                if _LAST_STEP in message.data:
+                    await flush()
 
             yield handle
 
-    event_persister.create_handler = create_filter
+    task_run_recorder.consumer = create_prompt_recorder
+
+
+def _pass_over_successful_steps() -> None:
+    """Store no event for a step that succeeded. Its task run is recorded, and any automations see it."""
+    from prefect.server.events import triggers
+    from prefect.server.events.services import event_persister
+
+    event_persister.create_handler = _filtered(event_persister.create_handler, wants_all=lambda: False)
+    triggers.consumer = _filtered(triggers.consumer, wants_all=lambda: bool(triggers.triggers))
+
+
+def _filtered(create_handler: Any, wants_all: Callable[[], bool]) -> Any:
+    @contextlib.asynccontextmanager
+    async def create_filter(*given: Any, **named: Any) -> AsyncIterator[Any]:
+        async with create_handler(*given, **named) as handler:
+
+            async def handle(message: Any) -> None:
+                if message.attributes.get("event") not in _STEP_SUCCEEDED or wants_all():
+                    await handler(message)
+
+            yield handle
+
+    return create_filter
