@@ -1,7 +1,6 @@
 """Caches builds on each machine, and pins the choice of versions in each store."""
 
 import contextlib
-import json
 import os
 import uuid
 from collections.abc import Callable, Iterable
@@ -11,6 +10,7 @@ from filelock import FileLock
 from pydantic import ValidationError
 
 from rexflow.core.errors import InfrastructureError
+from rexflow.environments.contents import first_lost, list_contents
 from rexflow.environments.resolved import Versions
 from rexflow.store import layout
 from rexflow.store.store import Store
@@ -50,37 +50,15 @@ def raise_if_damaged(folders: Iterable[Path]) -> None:
     """
     environments = (home() / ENVIRONMENTS).resolve()
     for built in folders:
-        if built.parent.parent.resolve() == environments and (lost := _first_lost(built)):
+        if built.parent.parent.resolve() == environments and (
+            lost := first_lost(built.with_suffix(_CONTENTS))
+        ):
             with exclusively(built.parent.name):
                 if finished(built.parent) == built:
                     (built.parent / _READY).unlink()
             raise InfrastructureError(
                 f"the environment has lost {lost}, as happens when a disk is purged. It will be built again."
             )
-
-
-def _first_lost(built: Path) -> str | None:
-    try:
-        contents = json.loads(built.with_suffix(_CONTENTS).read_bytes())
-        for folder, (modified_ns, names) in contents.items():
-            # Removing a file changes its folder's time, which spares a look at each file.
-            if os.lstat(folder).st_mtime_ns != modified_ns:
-                for name in names.split("/"):
-                    os.lstat(f"{folder}/{name}")
-    except OSError as error:
-        return str(error.filename)
-    except ValueError:
-        return str(built.with_suffix(_CONTENTS))
-    return None
-
-
-def _contents(built: Path) -> dict[str, tuple[int, str]]:
-    """Each folder with its time and the names in it. Bytecode is left out, since Python does without it."""
-    contents = {}
-    for folder, folders, files in os.walk(built):
-        folders[:] = (name for name in folders if name != "__pycache__")
-        contents[folder] = (os.lstat(folder).st_mtime_ns, "/".join(folders + files))
-    return contents
 
 
 def note_image(digest: str, tag: str) -> None:
@@ -132,7 +110,7 @@ def _build_anew(folder: Path, build: Callable[[Path], None]) -> Path:
     try:
         folder.mkdir(exist_ok=True)
         build(target)
-        target.with_suffix(_CONTENTS).write_text(json.dumps(_contents(target)))
+        target.with_suffix(_CONTENTS).write_bytes(list_contents(target))
         with replacing(folder / _READY, durable=True) as marker:
             marker.write(os.fsencode(target if target.is_dir() else target.name))
     except OSError as error:
