@@ -7,11 +7,13 @@ import socket
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import tomli_w
 
+from rexflow.environments.cache import built_once
 from rexflow.sandboxes.registry import get_sandbox
 from tests.waiting import wait_for as wait_for
 
@@ -101,3 +103,18 @@ def free_ports(number):
     with contextlib.ExitStack() as held:
         listeners = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(number)]
         return [listener.getsockname()[1] for listener in listeners]
+
+
+def stand_in_build(monkeypatch, module):
+    """Give the module's environments a cached build besides the host's, and return a file of that build."""
+
+    def build(folder):
+        os.utime(write_files(folder, {"tool": ""}), (0, 0))
+
+    def with_the_build(*arguments):
+        host = build_environment(*arguments)
+        return replace(host, runtime=replace(host.runtime, folders=(*host.runtime.folders, built)))
+
+    built, build_environment = built_once(os.urandom(8).hex(), build), module.build_environment
+    monkeypatch.setattr(module, "build_environment", with_the_build)
+    return built / "tool"

@@ -13,6 +13,7 @@ from rexflow.agents.builtin.aider import Aider
 from rexflow.agents.builtin.codex import Codex
 from rexflow.agents.installation import install
 from rexflow.core.errors import AgentUnusableError, InfrastructureError
+from rexflow.jobs.agent_run import AgentRun
 from rexflow.utils.files import home_folder
 
 TINY = PythonPackages(("tiny",), python="{}.{}".format(*sys.version_info))
@@ -45,6 +46,38 @@ def test_many_at_once_share_one_installation_and_each_use_touches_it(wheels):
     os.utime(installed.folders[0], (0, 0))
     assert install("aider", TINY, "1.0") == installed
     assert installed.folders[0].stat().st_mtime > 0
+
+
+def test_a_program_that_has_lost_a_file_is_reported_and_installed_again():
+    installed = install("aider", TINY, "1.0")
+    installed.raise_if_damaged()
+    (module,) = installed.folders[0].glob("lib/*/site-packages/tiny.py")
+    module.unlink()
+    os.utime(module.parent, (0, 0))  # a purge comes later than one tick of the clock
+
+    with pytest.raises(InfrastructureError, match="lost files"):
+        installed.raise_if_damaged()
+    again = install("aider", TINY, "1.0")
+    again.raise_if_damaged()
+    assert module.exists()
+    with pytest.raises(InfrastructureError):  # a neighbour that ran meanwhile
+        installed.raise_if_damaged()
+
+
+def test_what_the_first_release_installed_is_kept(wheels):
+    (install("aider", TINY, "1.0").folders[0] / "installed").write_bytes(b"")
+    next(wheels.iterdir()).unlink()
+    install("aider", TINY, "1.0").raise_if_damaged()
+
+
+def test_an_attempt_whose_program_lost_a_file_does_not_count(bench, model, monkeypatch):
+    def lose_a_file(*_):
+        (home_folder("agents") / "aider-1.0/lock.txt").unlink()
+
+    monkeypatch.setattr(Aider, "package", TINY)
+    monkeypatch.setattr(AgentRun, "run", lose_a_file)
+    with pytest.raises(InfrastructureError, match="lost files while the agent ran"):
+        bench.run(kind="aider", version="1.0", model="openai/m", base_url=model.url)
 
 
 def test_a_version_that_does_not_exist_is_named_and_leaves_nothing():

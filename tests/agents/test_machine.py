@@ -1,15 +1,16 @@
 """What goes wrong with the worker's machine during an attempt never counts against the agent."""
 
+import contextlib
 import shutil
 
 import pytest
 
 from rexflow.core.errors import InfrastructureError
-from rexflow.jobs import apply, machine_checks
+from rexflow.jobs import agent_setup, apply, machine_checks
 from rexflow.pool.job import Lease
 from rexflow.sandboxes.supervision import Room
 from rexflow.utils.files import home_folder
-from tests.support import write_files
+from tests.support import stand_in_build, write_files
 
 EDIT = "echo 'x = 2' > main.py; echo edited"
 
@@ -36,6 +37,21 @@ def test_an_attempt_whose_own_folder_was_purged_does_not_count(bench, tmp_path):
 
     with pytest.raises(InfrastructureError, match="during the run"):
         run_with(job, lambda: purge(job.folder))
+
+
+@pytest.mark.parametrize("executes", [True, False])
+def test_a_lost_asset_voids_only_an_attempt_that_was_given_it(bench, executes):
+    job, lose = bench.job(EDIT, allow_execution=executes), (bench.task_folder / "assets/weights/w.txt").unlink
+
+    with pytest.raises(InfrastructureError, match=r"w\.txt") if executes else contextlib.nullcontext():
+        assert "+x = 2" in bench.patch(run_with(job, lose))
+
+
+def test_an_attempt_whose_environment_lost_a_file_does_not_count(bench, monkeypatch):
+    tool = stand_in_build(monkeypatch, agent_setup)
+
+    with pytest.raises(InfrastructureError, match="environment has lost"):
+        run_with(bench.job(EDIT, allow_execution=True), tool.unlink)
 
 
 def test_a_file_that_is_added_to_its_folder_does_no_harm(bench, tmp_path):

@@ -2,6 +2,7 @@ import pytest
 
 from rexflow.core.errors import InfrastructureError, NonRetryableError, OutputMissingError
 from rexflow.core.outcomes import Outcome
+from rexflow.jobs import compare as script_job
 from rexflow.jobs.compare import ScriptJob
 from rexflow.jobs.resolve import ResolveJob
 from rexflow.pool.job import Lease
@@ -10,7 +11,7 @@ from rexflow.store.manifests import Output
 from rexflow.store.transfer import publish
 from rexflow.store.trees import scan
 from tests.grading.stored import compare, execution_with, gold_with, task_with, values
-from tests.support import SANDBOX
+from tests.support import SANDBOX, stand_in_build
 
 SCORER = """
 import json, pathlib, sys
@@ -48,6 +49,20 @@ def grade(store, tmp_path):
 
 def guessing(store, guess, **fields):
     return execution_with(store, files={"out/guess.txt": guess}, **fields)
+
+
+@pytest.mark.parametrize("lost", ["environment", "gold"])
+def test_a_script_that_lost_its_own_files_blames_nobody(store, grade, monkeypatch, lost):
+    tool, launch = stand_in_build(monkeypatch, script_job), ScriptJob._launch
+
+    def then_purge(job, scratch, gold):
+        made = launch(job, scratch, gold)
+        (tool if lost == "environment" else gold / "answers.py").unlink()
+        return made
+
+    monkeypatch.setattr(ScriptJob, "_launch", then_purge)
+    with pytest.raises(InfrastructureError, match=r"has lost|during the run"):
+        grade("raise SystemExit(2)", guessing(store, "4711"))
 
 
 def test_a_scripts_object_is_graded(store, grade):

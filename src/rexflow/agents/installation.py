@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock
@@ -13,12 +13,14 @@ from uv import find_uv_bin
 
 from rexflow.agents.base import NodePackage, PythonPackages
 from rexflow.core.errors import AgentUnusableError, InfrastructureError
+from rexflow.environments.contents import first_lost, list_contents
 from rexflow.sandboxes.host import interpreter_folders
-from rexflow.utils.files import home_folder, remove_tree
+from rexflow.utils.files import home_folder, remove_tree, replacing
 from rexflow.utils.indexes import uv_index_variables
 from rexflow.utils.text import printable
 
 _WHOLE = "installed"
+"""Written last. It lists the contents, or is empty if release 0.1.0 wrote it."""
 _INSTALL_SECONDS = 1800
 _NO_SUCH_VERSION = re.compile(r"No solution found|Failed to parse|ETARGET|EINVALIDTAGNAME")
 
@@ -27,14 +29,27 @@ _NO_SUCH_VERSION = re.compile(r"No solution found|Failed to parse|ETARGET|EINVAL
 class AgentInstallation:
     executable: Path
     folders: tuple[Path, ...]
-    """What a sandbox must show for the program to run."""
+    """What a sandbox must show for the program to run. The first is the installation's own."""
+    made_ns: int = 0
+
+    def raise_if_damaged(self) -> None:
+        """Raise if it has lost a file since `install` gave it, even if it has been installed again."""
+        marker = self.folders[0] / _WHOLE
+        if first_lost(marker) or marker.stat().st_mtime_ns != self.made_ns:
+            raise InfrastructureError(
+                f"{self.folders[0]} lost files while the agent ran, as happens when a disk is purged. "
+                "It will be installed again."
+            )
 
 
 def install(kind: str, package: PythonPackages | NodePackage, version: str) -> AgentInstallation:
     # The real path, since that is where a sandbox shows it and a virtual environment cannot be moved.
     folder = home_folder("agents").resolve() / f"{kind}-{version}"
     with FileLock(folder.with_name(f".{folder.name}.lock")):
-        if not (folder / _WHOLE).exists() or _locate(package, folder) is None:
+        marker = folder / _WHOLE
+        if marker.exists() and not marker.stat().st_size:
+            _mark_as_whole(folder)
+        if first_lost(marker) or _locate(package, folder) is None:
             remove_tree(folder)
             folder.mkdir()
             try:
@@ -45,11 +60,18 @@ def install(kind: str, package: PythonPackages | NodePackage, version: str) -> A
             except BaseException:
                 remove_tree(folder)
                 raise
-            (folder / _WHOLE).touch()
+            _mark_as_whole(folder)
+        made_ns = marker.stat().st_mtime_ns
         os.utime(folder)  # tells `gc` that it is in use
     if (found := _locate(package, folder)) is None:
         raise AgentUnusableError(f"{kind} {version} has no program for this machine. Choose another version.")
-    return found
+    return replace(found, made_ns=made_ns)
+
+
+def _mark_as_whole(folder: Path) -> None:
+    contents = list_contents(folder)
+    with replacing(folder / _WHOLE) as marker:
+        marker.write(contents)
 
 
 def _locate(package: PythonPackages | NodePackage, folder: Path) -> AgentInstallation | None:

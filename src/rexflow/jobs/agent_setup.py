@@ -8,14 +8,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rexflow.agents.base import Invocation
+from rexflow.agents.installation import AgentInstallation
 from rexflow.agents.prompts import INSTRUCTIONS, write_prompt
 from rexflow.environments.build import build_environment
+from rexflow.environments.cache import raise_if_damaged
 from rexflow.environments.context import BuildContext
 from rexflow.environments.copies import PatchedImage, patch_copies
 from rexflow.environments.installation import install_for_agent
 from rexflow.environments.resolved import Environment, ResolvedEnvironment
 from rexflow.jobs.agent_run import AgentWork, may_execute
 from rexflow.jobs.experiment import fetch_assets, hidden_folders, limits_of
+from rexflow.jobs.machine_checks import InputWatch
 from rexflow.pool.job import Lease
 from rexflow.sandboxes.base import Sandbox
 from rexflow.sandboxes.host import host_runtime
@@ -44,6 +47,7 @@ class AgentSetup:
     """The task's, for an agent that may execute."""
     installed: tuple[str, ...] = ()
     """The files that the environment put in the agent's folder, which are no part of its patch."""
+    program: AgentInstallation | None = None
 
     @property
     def not_the_answer(self) -> tuple[str, ...]:
@@ -62,6 +66,17 @@ class AgentSetup:
             devices=lease.devices,
             hidden=self.hidden,
         )
+
+    @contextlib.contextmanager
+    def kept_whole(self, task: Task) -> Iterator[None]:
+        """Raise if the agent's assets, environment or program lose a file in the block."""
+        shown = zip(self.assets, task.assets, strict=False)  # none, unless the agent may execute
+        assets = InputWatch({mount.source: asset.tree for mount, asset in shown})
+        yield
+        assets.raise_if_changed(may_grow=True)
+        raise_if_damaged(self.runtime.folders)
+        if self.program:
+            self.program.raise_if_damaged()
 
 
 def set_up_agent(work: AgentWork, task: Task, resolved: ResolvedEnvironment, instructions: str) -> AgentSetup:
@@ -94,6 +109,7 @@ def set_up_agent(work: AgentWork, task: Task, resolved: ResolvedEnvironment, ins
         prompt=prompt,
         environment=environment,
         installed=image.links,
+        program=installed,
     )
 
 

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from rexflow.core.errors import CancelledError, NonRetryableError
 from rexflow.environments.build import build_environment
+from rexflow.environments.cache import raise_if_damaged
 from rexflow.environments.resolved import ResolvedEnvironment
 from rexflow.grading.outputs import missing, require_intact, stored_as
 from rexflow.grading.readers.script import ScriptRequest, ScriptResult
@@ -67,6 +68,7 @@ class ScriptJob:
             ended = get_sandbox(self.resolved.sandbox).run(launch, keep_the_end, Control(lease.cancelled))
         if ended.stopped:
             raise CancelledError("the grading script was stopped")
+        raise_if_damaged(launch.runtime.folders)
         return ScriptResult(
             exit_code=None if ended.limit else ended.code,
             limit=ended.limit,

@@ -114,7 +114,8 @@ class GenerationJob:
         if spec.score and self.scoring and may_execute(self.spec, self.task):
             scorer = Scorer(self.store, self.task, self.resolved, self.scoring, lease, kept)
             scoring = scorer.scoring(spec.score, run.control, snapshot)
-        run.run(setup.sandbox.run, launch, self._seconds, scoring, lambda: bool(snapshot().patch))
+        with setup.kept_whole(self.task):
+            run.run(setup.sandbox.run, launch, self._seconds, scoring, lambda: bool(snapshot().patch))
         placement = placement_of(setup.sandbox, lease, started_at)
         lease.release()
         last = with_retries(snapshot, lease.cancelled)
