@@ -8,6 +8,7 @@ import argparse
 import os
 import shlex
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -39,6 +40,12 @@ def shell_loop(folder: Path, units: int, image: str | None) -> float:
     return (time.monotonic() - began) / units
 
 
+def floor(rig: Rig, units: int) -> float:
+    """In a process of its own, as the command is, so that Prefect gets the rig's settings."""
+    command = [sys.executable, "-m", "benchmarks.floor", str(rig.folder), str(units), str(SLOTS)]
+    return float(subprocess.check_output(command))
+
+
 def rexflow(rig: Rig, units: int, sandbox: str, **tables: object) -> float:
     make_task(rig.folder / sandbox / "toy", **tables)
     rig.time("run", sandbox, "--agent=gold", "--sandbox", sandbox)  # prepares the environment
@@ -67,6 +74,7 @@ def main() -> None:
             show("Shell loop with docker run", f"{shell_loop(scratch(), chosen.units, image):.3f} s")
         with rig.up("--workers", SLOTS):
             show("rexflow, bubblewrap", f"{rexflow(rig, chosen.units, 'bubblewrap'):.3f} s")
+            show("Four empty Prefect steps and bubblewrap", f"{floor(rig, chosen.units):.3f} s")
             if image:
                 show(
                     "rexflow, Docker",
