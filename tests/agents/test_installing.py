@@ -50,24 +50,24 @@ def test_many_at_once_share_one_installation_and_each_use_touches_it(wheels):
 
 def test_a_program_that_has_lost_a_file_is_reported_and_installed_again():
     installed = install("aider", TINY, "1.0")
-    installed.raise_if_damaged()
+    installed.own.raise_if_damaged()
     (module,) = installed.folders[0].glob("lib/*/site-packages/tiny.py")
     module.unlink()
     os.utime(module.parent, (0, 0))  # a purge comes later than one tick of the clock
 
     with pytest.raises(InfrastructureError, match="lost files"):
-        installed.raise_if_damaged()
+        installed.own.raise_if_damaged()
     again = install("aider", TINY, "1.0")
-    again.raise_if_damaged()
+    again.own.raise_if_damaged()
     assert module.exists()
     with pytest.raises(InfrastructureError):  # a neighbour that ran meanwhile
-        installed.raise_if_damaged()
+        installed.own.raise_if_damaged()
 
 
 def test_what_the_first_release_installed_is_kept(wheels):
     (install("aider", TINY, "1.0").folders[0] / "installed").write_bytes(b"")
     next(wheels.iterdir()).unlink()
-    install("aider", TINY, "1.0").raise_if_damaged()
+    install("aider", TINY, "1.0").own.raise_if_damaged()
 
 
 def test_an_attempt_whose_program_lost_a_file_does_not_count(bench, model, monkeypatch):

@@ -237,3 +237,14 @@ def test_faults_that_are_not_the_agents_raise(store, model, image):
         pytest.raises(NonRetryableError, match=r"cannot start(?s:.*)node: command not found"),
     ):
         attempt.run(session, "Step 1")
+
+
+def test_an_attempt_whose_copied_programs_lost_a_file_does_not_count(store, image):
+    agent = agent_of(store, command="echo 'x = 2' > /app/main.py")
+    with opened(agent, image) as (attempt, session):
+        unread = next(attempt.mounts[0].source.rglob("antigravity.py"))
+        unread.unlink()
+        with pytest.raises(InfrastructureError, match="lost files while the agent ran"):
+            attempt.run(session, "Raise x.")
+    agent.prepare()
+    assert unread.exists()

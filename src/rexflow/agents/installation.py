@@ -5,7 +5,8 @@ import os
 import re
 import shutil
 import subprocess
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
@@ -26,46 +27,63 @@ _NO_SUCH_VERSION = re.compile(r"No solution found|Failed to parse|ETARGET|EINVAL
 
 
 @dataclass(frozen=True)
+class InstalledFolder:
+    path: Path
+    made_ns: int
+
+    def raise_if_damaged(self) -> None:
+        """Raise if it has lost a file since it was found whole, even if it has been installed again."""
+        marker = self.path / _WHOLE
+        if first_lost(marker) or marker.stat().st_mtime_ns != self.made_ns:
+            raise InfrastructureError(
+                f"{self.path} lost files while the agent ran, as happens when a disk is purged. "
+                "It will be installed again."
+            )
+
+
+@dataclass(frozen=True)
 class AgentInstallation:
     executable: Path
     folders: tuple[Path, ...]
-    """What a sandbox must show for the program to run. The first is the installation's own."""
-    made_ns: int = 0
-
-    def raise_if_damaged(self) -> None:
-        """Raise if it has lost a file since `install` gave it, even if it has been installed again."""
-        marker = self.folders[0] / _WHOLE
-        if first_lost(marker) or marker.stat().st_mtime_ns != self.made_ns:
-            raise InfrastructureError(
-                f"{self.folders[0]} lost files while the agent ran, as happens when a disk is purged. "
-                "It will be installed again."
-            )
+    """What a sandbox must show for the program to run."""
+    own: InstalledFolder
 
 
 def install(kind: str, package: PythonPackages | NodePackage, version: str) -> AgentInstallation:
     # The real path, since that is where a sandbox shows it and a virtual environment cannot be moved.
     folder = home_folder("agents").resolve() / f"{kind}-{version}"
+
+    def build() -> None:
+        folder.mkdir()
+        if isinstance(package, NodePackage):
+            _install_with_npm(package, version, folder)
+        else:
+            _install_with_uv(package, version, folder)
+
+    own = installed_once(folder, build, is_usable=lambda: _locate(package, folder) is not None)
+    if (found := _locate(package, folder)) is None:
+        raise AgentUnusableError(f"{kind} {version} has no program for this machine. Choose another version.")
+    return AgentInstallation(*found, own)
+
+
+def installed_once(
+    folder: Path, build: Callable[[], None], is_usable: Callable[[], bool] = lambda: True
+) -> InstalledFolder:
+    """Call `build` to make the folder, unless this machine has it with all its files."""
+    marker = folder / _WHOLE
     with FileLock(folder.with_name(f".{folder.name}.lock")):
-        marker = folder / _WHOLE
         if marker.exists() and not marker.stat().st_size:
             _mark_as_whole(folder)
-        if first_lost(marker) or _locate(package, folder) is None:
+        if first_lost(marker) or not is_usable():
             remove_tree(folder)
-            folder.mkdir()
             try:
-                if isinstance(package, NodePackage):
-                    _install_with_npm(package, version, folder)
-                else:
-                    _install_with_uv(package, version, folder)
+                build()
             except BaseException:
                 remove_tree(folder)
                 raise
             _mark_as_whole(folder)
-        made_ns = marker.stat().st_mtime_ns
         os.utime(folder)  # tells `gc` that it is in use
-    if (found := _locate(package, folder)) is None:
-        raise AgentUnusableError(f"{kind} {version} has no program for this machine. Choose another version.")
-    return replace(found, made_ns=made_ns)
+        return InstalledFolder(folder, marker.stat().st_mtime_ns)
 
 
 def _mark_as_whole(folder: Path) -> None:
@@ -74,12 +92,13 @@ def _mark_as_whole(folder: Path) -> None:
         marker.write(contents)
 
 
-def _locate(package: PythonPackages | NodePackage, folder: Path) -> AgentInstallation | None:
+def _locate(package: PythonPackages | NodePackage, folder: Path) -> tuple[Path, tuple[Path, ...]] | None:
+    """The executable, and the folders that it needs."""
     if isinstance(package, PythonPackages):
         python = folder / "bin" / "python"
-        return AgentInstallation(python, (folder, *interpreter_folders(python))) if python.exists() else None
+        return (python, (folder, *interpreter_folders(python))) if python.exists() else None
     found = (path for name in package.executables for path in sorted(folder.glob(f"node_modules/{name}")))
-    return next((AgentInstallation(path, (folder,)) for path in found), None)
+    return next(((path, (folder,)) for path in found), None)
 
 
 def _install_with_npm(source: NodePackage, version: str, folder: Path) -> None:

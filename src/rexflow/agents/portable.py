@@ -16,9 +16,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
-
-from rexflow.agents.installation import AgentInstallation
+from rexflow.agents.installation import AgentInstallation, InstalledFolder, installed_once
 from rexflow.core.errors import InfrastructureError, NonRetryableError
 from rexflow.sandboxes.launch import Mount
 from rexflow.utils.digests import digest_of
@@ -47,6 +45,7 @@ class PortableProgram:
     mounts: tuple[Mount, ...]
     executable: str
     """As `AgentContext.executable`."""
+    folders: tuple[InstalledFolder, ...]
 
 
 def make_portable(installation: AgentInstallation | None) -> PortableProgram:
@@ -63,17 +62,15 @@ def make_portable(installation: AgentInstallation | None) -> PortableProgram:
     tools = (
         home_folder("agents").resolve() / f"portable-{digest_of(revision=_REVISION, sources=sources)[:16]}"
     )
-    with FileLock(tools.with_name(f".{tools.name}.lock")):
-        if not tools.exists():
-            _build(tools, python, program, folder)
-        os.utime(tools)  # tells `gc` that it is in use
+    copies = installed_once(tools, lambda: _build(tools, python, program, folder))
+    folders = (copies, installation.own) if installation else (copies,)
     mounts = [Mount(tools, TOOLS), *([Mount(folder, _INSTALLATION)] if folder else [])]
     if not (folder and program):
-        return PortableProgram(tuple(mounts), _AGENT_PYTHON if is_python else "python")
+        return PortableProgram(tuple(mounts), _AGENT_PYTHON if is_python else "python", folders)
     executable = f"{_INSTALLATION}/{program.relative_to(folder)}"
     if (tools / "program").exists():  # in the original's place, where it finds its other files
         mounts.append(Mount(tools / "program", executable))
-    return PortableProgram(tuple(mounts), executable)
+    return PortableProgram(tuple(mounts), executable, folders)
 
 
 def _build(target: Path, python: Path, program: Path | None, installation: Path | None) -> None:

@@ -76,7 +76,7 @@ class AgentSetup:
         assets.raise_if_changed(may_grow=True)
         raise_if_damaged(self.runtime.folders)
         if self.program:
-            self.program.raise_if_damaged()
+            self.program.own.raise_if_damaged()
 
 
 def set_up_agent(work: AgentWork, task: Task, resolved: ResolvedEnvironment, instructions: str) -> AgentSetup:

@@ -159,6 +159,8 @@ class LiveAttempt:
         settings = {**(variables or {}), **invocation.variables, **ours}
         launch = Launch([invocation.command], run.folder, Runtime(), variables=settings)
         ending = run.run(start, launch, seconds, scoring, lambda: self._has_edited(session))
+        for folder in self._program.folders:
+            folder.raise_if_damaged()
         if invocation.leftovers:  # they are patterns, for the shell to expand
             session.exec(
                 f"rm -rf -- {' '.join(invocation.leftovers)}", user=user, cwd=cwd, timeout=_TRIAL_SECONDS
