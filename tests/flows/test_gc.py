@@ -8,7 +8,7 @@ from rexflow.core.records import now
 from rexflow.operations.gc import store_garbage
 from rexflow.sandboxes.holds import holding
 from rexflow.store import Store
-from rexflow.utils.files import scratch_folder
+from rexflow.utils.files import lock_file, scratch_folder
 from tests.support import files_under
 from tests.support import rexflow as command
 
@@ -52,6 +52,7 @@ def test_gc_frees_abandoned_workspaces_and_old_copies_but_nothing_in_use(tmp_pat
 
     assert "abandoned workspace" in done.stdout
     assert left == {live, home / "trees/in-use", home / "outbox/paid"}
+    assert list(home.glob("locks/held-scratch-*")) == [lock_file(live)]
 
 
 def test_a_process_leaves_no_file_for_its_scratch_folders(tmp_path, monkeypatch):

@@ -7,6 +7,8 @@ from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 
+import psutil
+
 from rexflow.core.records import now
 from rexflow.environments.gc import stale_environments
 from rexflow.evaluation.state import Evaluation
@@ -18,7 +20,7 @@ from rexflow.store.manifests import Execution
 from rexflow.store.trees import hashes_file
 from rexflow.suite.metrics import MetricSpec
 from rexflow.suite.task import Task
-from rexflow.utils.files import home, is_another_machines, move_aside, scratch_folder
+from rexflow.utils.files import home, is_another_machines, lock_file, move_aside, scratch_folder
 from rexflow.utils.text import counted
 
 _TIME_TO_LOCK = timedelta(minutes=1)
@@ -72,7 +74,15 @@ def _free(folder: Path, unused_since: datetime) -> bool:
         if idle:
             move_aside(folder, scratch)
             hashes_file(folder).unlink(missing_ok=True)
+            # A cache's entry may come back, and a living process locks the same file for its next folder.
+            if folder.parent.name == "scratch" and not _has_living_owner(folder):
+                lock_file(folder).unlink(missing_ok=True)
         return idle
+
+
+def _has_living_owner(scratch: Path) -> bool:
+    owner = scratch.name.partition("-")[0]
+    return owner.isdecimal() and psutil.pid_exists(int(owner))
 
 
 def _is_older(path: Path, time: datetime) -> bool:
