@@ -32,3 +32,12 @@ def test_links_to_an_interpreter_bring_in_its_installation_and_no_more(tmp_path)
         tmp_path / "local/bin",
         tmp_path / "real",
     ]
+
+
+def test_a_socket_fits_in_tmpdir_however_long_the_homes_path_is(tmp_path, monkeypatch):
+    monkeypatch.setenv("REXFLOW_HOME", str(tmp_path / ("long" * 30)))
+    manager = "python -c 'import multiprocessing; multiprocessing.Manager().shutdown()'"
+
+    (folder,) = make_rig("process", tmp_path).run(manager, 'echo "$TMPDIR"').lines
+
+    assert not Path(folder).parent.is_symlink()

@@ -9,6 +9,7 @@ import pytest
 import rexflow
 from rexflow.sandboxes.launch import Exit, Mount
 from tests.sandboxes.rig import make_rig
+from tests.waiting import wait_until
 
 CONNECT = "exec 3<>/dev/tcp/127.0.0.1/{port}"
 
@@ -42,7 +43,9 @@ def test_settings_and_the_script_are_whole_and_read_only_and_leave_no_descriptor
     assert rig.run("ls /proc/self/fd").lines == ["0", "1", "2", "3"]  # the last is the folder that is listed
     long = "x" * 100_000  # more than a pipe holds
     assert rig.run(*looks[:1], f"echo {long}").lines == [long]
-    assert "/etc/ld.so.cache" not in {file.path for file in own.open_files()}
+    with rig.running("touch started; sleep 100"):
+        wait_until((rig.stage / "started").exists)
+        wait_until(lambda: "/etc/ld.so.cache" not in {file.path for file in own.open_files()}, seconds=20)
 
 
 def test_a_mount_takes_the_place_of_a_setting(isolated, tmp_path):

@@ -91,6 +91,7 @@ class LocalSandbox(Sandbox):
                     pass_fds=plan.descriptors,
                 )
             stack.enter_context(child)
+            plan.close_descriptors()
             run = LocalRun(child, group)
             stack.callback(run.kill)
             yield run

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,7 +33,8 @@ class LaunchPlan:
     stage: LayeredWorkspace
     scratch: Path
     descriptors: list[int] = field(default_factory=list)
-    """Open files that the sandbox's command inherits. They are closed with the plan."""
+    """Open files that the sandbox's command inherits. They are closed once it has started."""
+    cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     @property
     def writable_folders(self) -> list[Path]:
@@ -86,9 +88,23 @@ class LaunchPlan:
         mounts = self.launch.mounts
         sources = {mount: mount.source.resolve(strict=True) for mount in mounts}
         places = {mount.variable: str(source) for mount, source in sources.items() if mount.variable}
-        folders = {"HOME": str(self.scratch / "home"), "TMPDIR": str(self.scratch / "tmp")}
+        folders = {"HOME": str(self.scratch / "home"), "TMPDIR": str(self._short_path() / "tmp")}
         gpus = gpu_variables(self.launch, others_absent=False)
         return self._driver(str(self.stage.root.folder), folders, places, gpus, None).written().source
+
+    def close_descriptors(self) -> None:
+        while self.descriptors:
+            os.close(self.descriptors.pop())
+
+    def _short_path(self) -> Path:
+        """A link to the scratch folder. Programs put sockets in TMPDIR, whose paths hold only 107 bytes."""
+        link = Path("/tmp", f"rexflow-{uuid.uuid4().hex[:12]}")
+        try:
+            link.symlink_to(self.scratch)
+        except OSError:
+            return self.scratch
+        self.cleanup.callback(link.unlink, missing_ok=True)
+        return link
 
     def _driver(
         self,
@@ -138,12 +154,9 @@ def open_plan(launch: Launch, abilities: Abilities) -> Iterator[LaunchPlan]:
                 (scratch / name).mkdir()
             stage = _stage_of(launch, scratch, abilities)
             stage.add_assets(mount for mount in launch.mounts if not mount.target.startswith("/"))
-        plan = LaunchPlan(with_toolkit(launch), stage, scratch)
-        try:
-            yield plan
-        finally:
-            for descriptor in plan.descriptors:
-                os.close(descriptor)
+        plan = LaunchPlan(with_toolkit(launch), stage, scratch, cleanup=stack)
+        stack.callback(plan.close_descriptors)
+        yield plan
 
 
 @contextlib.contextmanager
