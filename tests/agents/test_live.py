@@ -239,7 +239,8 @@ def test_faults_that_are_not_the_agents_raise(store, model, image):
         attempt.run(session, "Step 1")
 
 
-def test_an_attempt_whose_copied_programs_lost_a_file_does_not_count(store, image):
+def test_an_attempt_whose_copied_programs_lost_a_file_does_not_count(store, image, tmp_path, monkeypatch):
+    monkeypatch.setenv("REXFLOW_HOME", str(tmp_path / "home"))  # other tests share the usual copies
     agent = agent_of(store, command="echo 'x = 2' > /app/main.py")
     with opened(agent, image) as (attempt, session):
         unread = next(attempt.mounts[0].source.rglob("antigravity.py"))
