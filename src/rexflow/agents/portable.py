@@ -50,7 +50,7 @@ class PortableProgram:
 
 def make_portable(installation: AgentInstallation | None) -> PortableProgram:
     """Return what a container needs to run this agent. The copies are made once on each machine."""
-    folder = installation.folders[0] if installation else None
+    folder = installation.own.path if installation else None
     is_python = bool(folder and (folder / "pyvenv.cfg").exists())
     python = installation.executable if installation and is_python else Path(sys.executable)
     program = installation.executable.resolve() if installation and not is_python else None

@@ -50,8 +50,9 @@ class Bind:
     """What the source is to hold, until it is `written`."""
 
     def written(self) -> "Bind":
-        if self.content is not None:
-            self.source.write_bytes(self.content)
+        if self.content is None:
+            return self
+        self.source.write_bytes(self.content)
         return replace(self, content=None)
 
     @property

@@ -32,9 +32,10 @@ class LaunchPlan:
     launch: Launch
     stage: LayeredWorkspace
     scratch: Path
+    cleanup: contextlib.ExitStack
+    """Closed when the run has ended."""
     descriptors: list[int] = field(default_factory=list)
     """Open files that the sandbox's command inherits. They are closed once it has started."""
-    cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     @property
     def writable_folders(self) -> list[Path]:
@@ -154,7 +155,7 @@ def open_plan(launch: Launch, abilities: Abilities) -> Iterator[LaunchPlan]:
                 (scratch / name).mkdir()
             stage = _stage_of(launch, scratch, abilities)
             stage.add_assets(mount for mount in launch.mounts if not mount.target.startswith("/"))
-        plan = LaunchPlan(with_toolkit(launch), stage, scratch, cleanup=stack)
+        plan = LaunchPlan(with_toolkit(launch), stage, scratch, stack)
         stack.callback(plan.close_descriptors)
         yield plan
 
